@@ -29,6 +29,9 @@ class DeviceProfile:
     gemv_max_elements_of_two_rows: int
     """With a larger weight, the small GEMM takes two rows, where there is one. Tuned."""
 
+    gemv_max_products: int
+    """With few outputs, the GEMV takes more rows, up to so many multiplications. Tuned."""
+
     small_gemm_max_rows: int
     """Up to this many rows, the small GEMM beats our other one. Tuned."""
 
@@ -93,6 +96,7 @@ H100 = DeviceProfile(
     gemv_max_rows=2,
     gemv_max_in_features=16384,
     gemv_max_elements_of_two_rows=8 << 20,
+    gemv_max_products=16 << 20,
     small_gemm_max_rows=32,
     small_gemm_min_out_features=1024,
     gemm_max_rows=128,

@@ -195,6 +195,15 @@ def test_logits(kernels, num_rows, num_outputs):
     assert_near(logits, reference.logits(hidden.float(), head.float()))
 
 
+@pytest.mark.parametrize("num_rows", [3, 6, *gpu_only(32, 33)])
+def test_a_narrow_weight_with_more_rows_than_two(num_rows):
+    x = randn(num_rows, 2048 if ON_GPU else 72)
+    weight = randn(256 if ON_GPU else 10, x.shape[1]) / 8
+    bias = randn(len(weight))
+    assert_near(cuda.linear(x, weight, bias), reference.linear(x, weight, bias))
+    assert_near(cuda.logits(x, weight), reference.logits(x.float(), weight.float()))
+
+
 @pytest.mark.parametrize("kind", ["plain", "qk norm", "partial", "gated", "mla"])
 @pytest.mark.parametrize("shape", [*HEAD_SHAPES, (3, 1, 80)])
 def test_rope_and_store_kv(shape, kind):

@@ -1,4 +1,4 @@
-"""A GEMV for one or two rows, which can fuse the RMSNorm before it and the activation after it."""
+"""A GEMV for a few rows, which can fuse the RMSNorm before it and the activation after it."""
 
 from typing import NamedTuple
 
@@ -48,16 +48,17 @@ def gemv(
     elements_per_program = 16384 if out_features * block_k > _LARGE_WEIGHT_ELEMENTS else 8192
     block_n = max(elements_per_program // block_k // num_matrices, 1)
     out = x.new_empty(num_rows, out_features, dtype=out_dtype)
-    _gemv_kernel[(cdiv(out_features, block_n),)](
+    block_m = 1 if num_rows % 2 else 2
+    _gemv_kernel[(cdiv(out_features, block_n), num_rows // block_m)](
         x,
         weight,
         bias,
         out,
         **norm_arguments(fused_norm),
         **activation_arguments(activation),
-        M=num_rows,
         N=out_features,
         K=in_features,
+        BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
         num_warps=4 if block_k <= 4096 else 8,
@@ -105,9 +106,9 @@ def _gemv_kernel(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
-    M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
@@ -115,7 +116,7 @@ def _gemv_kernel(
 
     A program loads BLOCK_N whole rows of the weight while the kernel before it still runs.
 
-    Grid: (blocks of BLOCK_N outputs,)
+    Grid: (blocks of BLOCK_N outputs, blocks of BLOCK_M rows)
 
     x:      [M, K]
     weight: [N, K], or with an activation [2 * N, K]: gate, then up.
@@ -139,7 +140,8 @@ def _gemv_kernel(
         norm_weight = tl.load(norm_weight_ptr + offs_k, mask=mask_k, other=0)
     pdl_wait_then_launch()
 
-    for row in tl.static_range(M):
+    for index in tl.static_range(BLOCK_M):
+        row = tl.program_id(1) * BLOCK_M + index
         x, inv_rms = load_input_row(
             x_ptr, residual_ptr, norm_weight, new_residual_ptr, normed_ptr, eps, row, offs_k,
             SCALE, NORM_WEIGHT_OFFSET, K,

@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     profile = device_profile(x.device)
     if _suits_small_gemm(x, weight, profile):
         return small_gemm(x, weight, bias)
-    if suits_gemv(x, profile):
+    if suits_gemv(x, profile) or _is_narrow(x, weight, profile):
         return gemv(x, weight, bias, x.dtype)
     config = choose_gemm_config(x, weight, profile, is_gated=False)
     if config:
@@ -43,7 +43,7 @@ def logits(hidden: Tensor, head: Tensor) -> Tensor:
     profile = device_profile(hidden.device)
     if _suits_small_gemm(hidden, head, profile):
         return small_gemm(hidden, head, None, out_dtype=torch.float32)
-    if suits_gemv(hidden, profile):
+    if suits_gemv(hidden, profile) or _is_narrow(hidden, head, profile):
         return gemv(hidden, head, None, torch.float32)
     is_router = len(head) < profile.gemm_min_out_features  # For a vocabulary, cuBLAS is as fast.
     if is_router and (config := choose_gemm_config(hidden, head, profile, is_gated=False)):
@@ -130,6 +130,18 @@ def suits_gemv(x: Tensor, profile: DeviceProfile) -> bool:
     return (
         0 < num_rows <= profile.gemv_max_rows
         and in_features <= profile.gemv_max_in_features
+        and x.is_contiguous()
+    )
+
+
+def _is_narrow(x: Tensor, weight: Tensor, profile: DeviceProfile) -> bool:
+    """Whether the weight is so small, as a router's is, that the GEMV can read it for each row."""
+    num_rows = next_power_of_2(len(x))  # So that the warm-up's sizes compile all the kernels.
+    return (
+        len(weight) < profile.small_gemm_min_out_features
+        and num_rows <= profile.gemm_max_rows
+        and num_rows * weight.numel() <= profile.gemv_max_products
+        and suits_gemv(x[:1], profile)
         and x.is_contiguous()
     )
 
