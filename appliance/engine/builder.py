@@ -39,7 +39,7 @@ from appliance.engine.quantization_choice import quantization_methods
 from appliance.engine.random_prompts import RandomPrompts
 from appliance.engine.rank import LoadedRank, load_rank
 from appliance.engine.step_log import StepLog
-from appliance.engine.warmup import warm_up, warm_up_sizes
+from appliance.engine.warmup import warm_up, warm_up_long_contexts, warm_up_sizes
 from appliance.grammar.store import GrammarStore
 from appliance.kernels.device_profile import device_profile
 from appliance.models.sharded_weights import ShardedWeights
@@ -219,6 +219,9 @@ def _warm_up(rank: LoadedRank, info: EngineInfo, new_trial: _NewTrial) -> None:
         # Beside an adapter, a quantized GEMM cannot fuse the activation, and so is another kernel.
         with_adapter = bool(info.adapter_slots and model.decoder and model.decoder.quantization)
         warm_up_sizes(*new_trial(step.max_tokens), prompts, step, with_adapter=with_adapter)
+        if generates:
+            num_keys = profile.prefill_split_min_keys
+            warm_up_long_contexts(*new_trial(min(step.tokens, num_keys)), info, num_keys)
 
 
 def _pace(rank: LoadedRank, runner: Runner, info: EngineInfo, new_trial: _NewTrial) -> Pace:

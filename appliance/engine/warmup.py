@@ -63,6 +63,13 @@ def warm_up_shared_prefixes(
     _run_mixed_steps(loop, scheduler, info, arrivals)
 
 
+def warm_up_long_contexts(
+    loop: EngineLoop, scheduler: Scheduler, info: EngineInfo, num_keys: int
+) -> None:
+    """Runs a short chunk after `num_keys`, alone and beside a decode. Steps must be that long."""
+    _run_mixed_steps(loop, scheduler, info, [_Arrival(num_keys + _SHORT_PROMPT, 1)] * 2)
+
+
 def warm_up_sizes(
     loop: EngineLoop,
     scheduler: Scheduler,

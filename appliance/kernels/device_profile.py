@@ -70,6 +70,9 @@ class DeviceProfile:
     triton_prefill_max_tokens: int
     """Up to this many prefill tokens, our kernels run them with the decodes in one graph. Tuned."""
 
+    prefill_split_min_keys: int
+    """After more keys than these, such a prefill may split its KV. Estimated."""
+
     flashinfer_plan_overlap_layers: int
     """Layers that run on Triton while FlashInfer plans, which takes the host about 1 ms. Tuned."""
 
@@ -108,6 +111,7 @@ H100 = DeviceProfile(
     dequantize_min_rows=384,
     scaled_mm_min_rows=129,
     triton_prefill_max_tokens=512,
+    prefill_split_min_keys=2048,
     flashinfer_plan_overlap_layers=2,
     flashinfer_plan_overlap_max_pairs=2 * 10**8,
     shared_prefix_min_saved_tokens=8192,

@@ -64,7 +64,7 @@ RECURRENT = {
 WIDEST_ATTENTIONS = "128", "256", "512", "mla"  # Of each set of tunings.
 # A step's tokens, with which dense layers and routed experts take each of their tiles.
 QUANTIZED_ROWS = 1, 8, 16, 32, 64, 128, 256, 8192
-MOE_TOKENS = 1, 64, 256, 512, 2048, 8192
+MOE_TOKENS = 1, 16, 64, 256, 512, 2048, 8192
 TUNED_FORMATS = "fp8", "fp8-block", "int4", "w8a16-fp8"  # The others share their tiles.
 OTHER_FORMATS = "int8-static", "int8-group", "w8a16", "mxfp4", "nvfp4"
 
@@ -230,14 +230,15 @@ def attention(spec, window, dtype, kv_dtype, mode):
         case "decode":  # One row's KV is split.
             triton_attention.decode(1, kv, sinks)
         case "prefill":
-            triton_attention.prefill(tiles, kv, sinks)
+            for num_splits in 1, 4:
+                triton_attention.prefill(tiles, kv, sinks, num_splits=num_splits)
         case "shared":
             prefixes = SharedPrefixes(empty_int32(MAX_ROWS), empty_int32(MAX_ROWS), tiles)
             triton_attention.decode(64, kv, sinks, shared_prefixes=prefixes)
         case "mixed":
-            triton_attention.decode(
-                1, kv, sinks, num_decode_rows=empty_int32(4), prefill_tiles=tiles
-            )
+            mixed = {"num_decode_rows": empty_int32(4), "prefill_tiles": tiles}
+            for num_splits in 1, 4:
+                triton_attention.decode(1, kv, sinks, num_prefill_splits=num_splits, **mixed)
         case "huge":
             triton_attention.decode(MAX_ROWS, kv, sinks, prefill_tiles=tiles)
         case "store":

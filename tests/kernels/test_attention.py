@@ -1,5 +1,6 @@
 """The GPU's attention against the reference: in bfloat16 on a GPU, else in Triton's interpreter."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from tests.kernels.states import (
 )
 
 cuda = pytest.importorskip("appliance.kernels.cuda")
+prefill_merge = pytest.importorskip("appliance.kernels.cuda.prefill_merge")
 invariant = pytest.importorskip("appliance.kernels.cuda.batch_invariant").batch_invariant_kernels()
 attention = pytest.importorskip("appliance.kernels.cuda.attention")
 
@@ -76,7 +78,7 @@ def test_decode(shape, seq_lens):
     [
         *((shape, {}) for shape in HEAD_SHAPES[: 4 if ON_GPU else 1]),
         VARIANTS["sinks"][:2],
-        *gpu_only(VARIANTS["wide heads"][:2]),
+        *gpu_only(VARIANTS["wide heads"][:2], ((16, 2, 256), {})),
     ],
 )
 def test_shared_prefixes(shape, options, prefill_rows):
@@ -107,6 +109,37 @@ def test_decodes_and_prefills_in_one_step(shape, is_fp8):
         if is_fp8:
             state.kv = state.kv.to(FP8)
     assert_near(actual.attend(cuda, num_layers=4), expected.attend(reference))
+
+
+@needs_gpu
+@pytest.mark.parametrize("has_decodes", [False, True])
+@pytest.mark.parametrize(
+    "prefill_rows",
+    [[(9000, 2)], [(2049, 33)], [(4096, 128)], [(5007, 200)], [(3000, 20), (70, 9), (5, 5)]],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(32, 8, 128), (16, 4, 256), (16, 2, 256), (9, 3, 64)])
+def test_short_prefills_after_long_contexts(shape, prefill_rows, has_decodes):
+    actual, expected = two_states([(700, 1)] * 3 * has_decodes + prefill_rows, shape)
+    for state in actual, expected:
+        state.prepare_inputs(reference)
+        state.poison_unused_kv()
+    assert_near(actual.attend(cuda, num_layers=2), expected.attend(reference))
+
+
+def test_a_prefills_splits_are_merged_by_their_weights():
+    state, _ = two_states([(9, 1), (90, 35)], (6, 2, 16))
+    state.prepare_inputs(reference)
+    tiles = int32_tensor([[1, 0, 32], [1, 32, 3], [0, 0, 0]])
+    values = randn(3, 2, 3, 128, 16, dtype=torch.float32)
+    lse = 30 * randn(3, 2, 3, 128, dtype=torch.float32)
+    lse[:, :, 1] = -torch.inf
+    merged = ((lse * math.log(2)).softmax(2)[..., None] * values).sum(2)
+    values[:, :, 1] = torch.nan
+    prefill_merge.merge_prefill_parts(prefill_merge.PrefillParts(tiles, values, lse), state.batch)
+    by_token = merged.view(3, 2, 32, 4, 16)[:, :, :, :3].transpose(1, 2).flatten(2, 3)
+    assert_near(state.batch.attended[1:], torch.cat([by_token[1, -3:], by_token[0]]))
+    assert state.batch.attended[0].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -265,7 +298,9 @@ def test_triton_takes_the_first_layers_while_flashinfer_plans_unless_the_context
         plan=lambda *_: calls.append("plan"), run=lambda *_: calls.append("run")
     )
     monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: flashinfer)
-    monkeypatch.setattr(attention.TritonAttention, "prefill", lambda *_: calls.append("triton"))
+    monkeypatch.setattr(
+        attention.TritonAttention, "prefill", lambda *_, **__: calls.append("triton")
+    )
     state = StepState([(600, 600)])
     paged = attention.PagedAttention(state.slots, state.batch, state.spec, 0, state.kv.dtype)
     for _ in range(2):

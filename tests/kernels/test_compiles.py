@@ -22,7 +22,7 @@ SHARED_BYTES = {
     120: 99 << 10,  # RTX 50, RTX PRO 6000
 }
 TENSOR_COLUMNS = {100: 512}  # The others have no tensor memory.
-HOPPER_MODULES = "gemm", "small_gemm", "hopper_prefill"
+HOPPER_MODULES = "gemm", "small_gemm", "hopper_prefill", "prefill_merge"
 # Patterns of cases. Together they reach every kernel and every target.
 SAMPLE = {
     80: [

@@ -59,6 +59,7 @@ class PagedAttention:
         self._num_decode_rows = 0  # Rounded up, if the true count is on the device.
         self._num_decode_rows_on_device: Tensor | None = None
         self._prefill_tiles: Tensor | None = None
+        self._num_prefill_splits = 1
         self._last_tiles: Tensor | None = None  # Each row's, in a step that no graph holds.
         self._flashinfer_queries_and_output: tuple[Tensor, Tensor] | None = None
         self._deferred_prefill: PrefillRows | None = None  # For FlashInfer to plan, after a wait.
@@ -81,6 +82,7 @@ class PagedAttention:
         self._num_decode_rows = num_decode_rows
         self._num_decode_rows_on_device = None
         self._prefill_tiles = self._last_tiles = None
+        self._num_prefill_splits = 1
         self._flashinfer_queries_and_output = None
         self._deferred_prefill = None
         if not counts:
@@ -109,9 +111,10 @@ class PagedAttention:
                 shared_prefixes=self._shared_prefixes,
                 num_decode_rows=self._num_decode_rows_on_device,
                 prefill_tiles=tiles,
+                num_prefill_splits=self._num_prefill_splits,
             )
         elif tiles is not None:
-            self._triton.prefill(tiles, kv, sinks)
+            self._triton.prefill(tiles, kv, sinks, num_splits=self._num_prefill_splits)
         if self._flashinfer and self._flashinfer_queries_and_output:
             queries, output = self._flashinfer_queries_and_output
             self._flashinfer.run(queries, output, kv)
@@ -134,7 +137,10 @@ class PagedAttention:
         if self._num_decode_rows:
             rounded = next_power_of_2(self._num_decode_rows)
             self._num_decode_rows = min(rounded, len(self._batch.ends))
-        return self._num_decode_rows, num_tiles
+        hopper_prefill = self._triton.hopper_prefill
+        if hopper_prefill and max(prefill.seq_lens) > self._profile.prefill_split_min_keys:
+            self._num_prefill_splits = hopper_prefill.num_splits(num_tiles)
+        return self._num_decode_rows, num_tiles, self._num_prefill_splits
 
     def _plan_large_prefill(self, prefill: PrefillRows) -> None:
         if not (self._flashinfer and self._backoff.may_retry(monotonic())):

@@ -23,12 +23,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.pdl import pdl_launch_dependents, pdl_wait
+from appliance.kernels.cuda.prefill_merge import MAX_SPLITS, PrefillParts
 from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.cuda.target import HOPPER, major_capability, num_sms
 from appliance.kernels.interface import Batch, Slots
 from appliance.protocol.plan import PAGE_SIZE
 
 _HEAD_DIMS = (64, 128, 256)
+_MAX_SPLIT_ITEMS = 128  # About the SMs, but alike on all cards, so that ranks split alike.
 _PAGE = gl.constexpr(PAGE_SIZE)
 _BLOCK_M = gl.constexpr(64)  # The queries of one warp group.
 _BOX = gl.constexpr(64)  # The columns of one TMA copy: the 128 bytes of the widest swizzle.
@@ -83,12 +85,23 @@ class HopperPrefill:
     def _block_h(self) -> int:
         return next_power_of_2(self.spec.num_heads // self.spec.num_kv_heads)
 
+    def num_splits(self, num_tiles: int) -> int:
+        """Returns the parts of each tile's KV with which so many tiles would fill the GPU."""
+        return min(max(_MAX_SPLIT_ITEMS // (num_tiles * self.spec.num_kv_heads), 1), MAX_SPLITS)
+
     def run(
-        self, tiles: Tensor, kv: Tensor, *, is_concurrent: bool = False, has_decodes: bool = False
-    ) -> None:
+        self,
+        tiles: Tensor,
+        kv: Tensor,
+        *,
+        num_splits: int = 1,
+        is_concurrent: bool = False,
+        has_decodes: bool = False,
+    ) -> PrefillParts | None:
         """Attends for `prefill_tiles`, which should come longest first.
 
-        With `is_concurrent`, the launch runs at the same time as the attention launch before it.
+        With several splits, it returns their parts for the caller to merge. With `is_concurrent`,
+        the launch runs at the same time as the attention launch before it.
         """
         spec = self.spec
         batch = self.batch
@@ -96,17 +109,24 @@ class HopperPrefill:
         layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
         q_box = [_BLOCK_M.value // self._block_h, self._block_h, _BOX.value]
         pages = kv.view(-1, PAGE_SIZE, spec.num_kv_heads * spec.head_dim)
-        num_items = len(tiles) * spec.num_kv_heads
+        num_items = len(tiles) * spec.num_kv_heads * num_splits
+        parts = None
+        if num_splits > 1:
+            shape = len(tiles), spec.num_kv_heads, num_splits, 2 * int(_BLOCK_M.value)
+            lse = kv.new_empty(shape, dtype=torch.float32)
+            parts = PrefillParts(tiles, lse.new_empty(*shape, spec.head_dim), lse)
         _hopper_prefill_kernel[(min(num_items, num_sms(kv.device)),)](
             TensorDescriptor.from_tensor(batch.queries, q_box, layout),
             TensorDescriptor.from_tensor(pages, [1, PAGE_SIZE, _BOX.value], layout),
-            batch.attended,
+            parts.values if parts else batch.attended,
+            parts.lse if parts else batch.attended,  # Unused without parts.
             self.slots.pages,
             batch.slots,
             batch.ends,
             batch.last,
             tiles,
             num_items,
+            num_splits,
             kv.shape[1],
             self.slots.pages.stride(0),
             int(is_concurrent),
@@ -115,25 +135,31 @@ class HopperPrefill:
             GROUP_SIZE=spec.num_heads // spec.num_kv_heads,
             HEAD_DIM=spec.head_dim,
             BLOCK_N=128 if spec.head_dim <= 128 else 64,
+            SPLITS_KV=parts is not None,
             REGISTERS=tuning.registers,
             OVERLAPS_SOFTMAX=tuning.overlaps_softmax,
             num_warps=4,
             maxnreg=(2 * tuning.registers + _LOADER_REGISTERS.value) // 3,
             launch_pdl=True,
         )
+        return parts
 
 
-@gluon.jit(do_not_specialize=["num_items", "num_pages", "stride_page_table", "is_concurrent"])
+@gluon.jit(
+    do_not_specialize=["num_items", "num_splits", "num_pages", "stride_page_table", "is_concurrent"]
+)
 def _hopper_prefill_kernel(
     q_desc,
     kv_desc,
     out_ptr,
+    lse_ptr,
     page_table_ptr,
     row_slots_ptr,
     seq_lens_ptr,
     last_token_ptr,
     tiles_ptr,
     num_items,
+    num_splits,
     num_pages,
     stride_page_table,
     is_concurrent,
@@ -142,10 +168,13 @@ def _hopper_prefill_kernel(
     GROUP_SIZE: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     BLOCK_N: gl.constexpr,
+    SPLITS_KV: gl.constexpr,
     REGISTERS: gl.constexpr,
     OVERLAPS_SOFTMAX: gl.constexpr,
 ):
     """Computes causal attention. An item of work is one tile's queries of one KV head.
+
+    With SPLITS_KV, an item has one split of their KV, and `out` and `lse` are `PrefillParts`.
 
     Grid: persistent, (at most the SMs,)
 
@@ -177,21 +206,24 @@ def _hopper_prefill_kernel(
         pdl_wait()
     pdl_launch_dependents()
 
-    items = tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items, goes_by_head
+    items = (
+        tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items, goes_by_head, num_splits
+    )  # fmt: skip
     BLOCK_H: gl.constexpr = q_desc.block_shape[1]
     gl.warp_specialize(
         [
             (_compute, (
-                q, kv, barriers, items, out_ptr, qk_scale, gl.constexpr(0),
-                NUM_KV_HEADS, GROUP_SIZE, BLOCK_H, OVERLAPS_SOFTMAX,
+                q, kv, barriers, items, out_ptr, lse_ptr, qk_scale, gl.constexpr(0),
+                NUM_KV_HEADS, GROUP_SIZE, BLOCK_H, SPLITS_KV, OVERLAPS_SOFTMAX,
             )),
             (_compute, (
-                q, kv, barriers, items, out_ptr, qk_scale, gl.constexpr(1),
-                NUM_KV_HEADS, GROUP_SIZE, BLOCK_H, OVERLAPS_SOFTMAX,
+                q, kv, barriers, items, out_ptr, lse_ptr, qk_scale, gl.constexpr(1),
+                NUM_KV_HEADS, GROUP_SIZE, BLOCK_H, SPLITS_KV, OVERLAPS_SOFTMAX,
             )),
             (_load, (
                 q_desc, kv_desc, q_boxes, kv_boxes, barriers, items, page_table_ptr,
                 stride_page_table, num_pages, NUM_KV_HEADS, GROUP_SIZE, HEAD_DIM, BLOCK_N,
+                SPLITS_KV,
             )),
         ],
         [4, 1],
@@ -202,42 +234,60 @@ def _hopper_prefill_kernel(
 
 
 @gluon.jit
-def _item(items, wave, NUM_KV_HEADS: gl.constexpr):
-    """Returns this program's KV head, slot, last token, tokens and KV length, which may be 0.
+def _item(items, wave, NUM_KV_HEADS: gl.constexpr, BLOCK_N: gl.constexpr, SPLITS_KV: gl.constexpr):
+    """Returns the item's number, KV head, slot, last token, tokens, first key and keys.
 
-    Every other wave is dealt out backwards, which evens out tiles that come longest first.
+    It may have no keys. Every other wave is dealt out backwards, which evens out tiles that come
+    longest first. A split before the last counts as one token, since all its queries see every key.
     """
-    tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items, goes_by_head = items
+    tiles_ptr, row_slots_ptr, seq_lens_ptr, last_token_ptr, num_items = items[:5]
+    goes_by_head, num_splits = items[5:]
     program = gl.program_id(0)
     if wave % 2 == 1:
         program = gl.num_programs(0) - 1 - program
     item = wave * gl.num_programs(0) + program
-    num_tiles = num_items // NUM_KV_HEADS
-    tile = gl.where(goes_by_head, item % num_tiles, item // NUM_KV_HEADS)
-    kv_head = gl.where(goes_by_head, item // num_tiles, item % NUM_KV_HEADS)
+    if SPLITS_KV:
+        tile = item // num_splits // NUM_KV_HEADS
+        kv_head = item // num_splits % NUM_KV_HEADS
+    else:
+        num_tiles = num_items // NUM_KV_HEADS
+        tile = gl.where(goes_by_head, item % num_tiles, item // NUM_KV_HEADS)
+        kv_head = gl.where(goes_by_head, item // num_tiles, item % NUM_KV_HEADS)
     tile_ptr = tiles_ptr + 3 * tile
     row = gl.load(tile_ptr, mask=item < num_items, other=0)
     num_later_tokens = gl.load(tile_ptr + 1, mask=item < num_items, other=0)
     num_tokens = gl.load(tile_ptr + 2, mask=item < num_items, other=0)
     kv_end = gl.where(num_tokens > 0, gl.load(seq_lens_ptr + row) - num_later_tokens, 0)
     last_token = gl.load(last_token_ptr + row) - num_later_tokens
-    return kv_head, gl.load(row_slots_ptr + row), last_token, num_tokens, kv_end
+    kv_start = 0
+    if SPLITS_KV:
+        split = item % num_splits
+        num_blocks = (kv_end - num_tokens) // BLOCK_N + 1  # Up to that of the first query.
+        kv_start = split * num_blocks // num_splits * BLOCK_N
+        if split < num_splits - 1:
+            kv_end = (split + 1) * num_blocks // num_splits * BLOCK_N
+            num_tokens = gl.minimum(num_tokens, 1)
+        kv_end -= kv_start
+    slot = gl.load(row_slots_ptr + row)
+    return item, kv_head, slot, last_token, num_tokens, kv_start, kv_end
 
 
 @gluon.jit
 def _load(
     q_desc, kv_desc, q_boxes, kv_boxes, barriers, items, page_table_ptr, stride_page_table,
     num_pages, NUM_KV_HEADS: gl.constexpr, GROUP_SIZE: gl.constexpr, HEAD_DIM: gl.constexpr,
-    BLOCK_N: gl.constexpr,
+    BLOCK_N: gl.constexpr, SPLITS_KV: gl.constexpr,
 ):  # fmt: skip
     """Loads each item's queries, and its blocks of KV from the last to the first."""
     num_blocks_done = 0
     q_phase = 1
     for wave in range(gl.cdiv(items[4], gl.num_programs(0))):
-        kv_head, slot, last_token, _, kv_end = _item(items, wave, NUM_KV_HEADS)
+        item = _item(items, wave, NUM_KV_HEADS, BLOCK_N, SPLITS_KV)
+        _, kv_head, slot, last_token, _, kv_start, kv_end = item
+        first_page_ptr = page_table_ptr + slot * stride_page_table + kv_start // _PAGE
         last_block = gl.cdiv(kv_end, BLOCK_N) - 1
         for block in range(last_block, -1, -1):
-            pages_ptr = page_table_ptr + slot * stride_page_table + block * (BLOCK_N // _PAGE)
+            pages_ptr = first_page_ptr + block * (BLOCK_N // _PAGE)
             _load_block(
                 kv_desc, kv_boxes, barriers, pages_ptr, num_pages, kv_end - block * BLOCK_N,
                 kv_head, num_blocks_done, HEAD_DIM, BLOCK_N,
@@ -297,9 +347,9 @@ def _load_block(
 
 @gluon.jit
 def _compute(
-    q_tiles, kv, barriers, items, out_ptr, qk_scale, GROUP: gl.constexpr,
+    q_tiles, kv, barriers, items, out_ptr, lse_ptr, qk_scale, GROUP: gl.constexpr,
     NUM_KV_HEADS: gl.constexpr, GROUP_SIZE: gl.constexpr, BLOCK_H: gl.constexpr,
-    OVERLAPS_SOFTMAX: gl.constexpr,
+    SPLITS_KV: gl.constexpr, OVERLAPS_SOFTMAX: gl.constexpr,
 ):  # fmt: skip
     """Runs one warp group's online softmax, in base 2, for each of the program's items."""
     BLOCK_N: gl.constexpr = kv.shape[1]
@@ -311,10 +361,12 @@ def _compute(
     count = 0  # Of the blocks whose keys have been taken.
     turn = 1 - GROUP
     q_phase = 0
-    next_item = _item(items, 0, NUM_KV_HEADS)
+    next_item = _item(items, 0, NUM_KV_HEADS, BLOCK_N, SPLITS_KV)
     for wave in range(gl.cdiv(items[4], gl.num_programs(0))):
-        kv_head, _, last_token, num_tokens, kv_end = next_item
-        next_item = _item(items, wave + 1, NUM_KV_HEADS)
+        item, kv_head, _, last_token, num_tokens, _, kv_end = next_item
+        next_item = _item(items, wave + 1, NUM_KV_HEADS, BLOCK_N, SPLITS_KV)
+        first_part_row = (2 * item + GROUP) * _BLOCK_M
+        lse_ptrs = lse_ptr + first_part_row + gl.arange(0, _BLOCK_M, gl.SliceLayout(1, SCORES))
         if kv_end > 0:
             offs_t = _tokens_before_last(gl.SliceLayout(1, SCORES), GROUP, BLOCK_H)
             positions = kv_end - 1 - gl.minimum(offs_t, num_tokens - 1)
@@ -348,13 +400,20 @@ def _compute(
             acc = warpgroup_mma(p, _full(kv, barriers, 1, count - 1), _scale_rows(acc, alpha))
             _release(barriers, 1, count - 1)
 
-            out = _scale_rows(acc, 1 / l_i).to(kv.dtype)
-            out_t = _tokens_before_last(gl.SliceLayout(1, OUT), GROUP, BLOCK_H)[:, None]
-            out_h = gl.arange(0, _BLOCK_M, gl.SliceLayout(1, OUT))[:, None] % BLOCK_H
-            out_rows = ((last_token - out_t) * NUM_KV_HEADS + kv_head) * GROUP_SIZE + out_h
+            out = _scale_rows(acc, 1 / l_i)
+            offs_m = gl.arange(0, _BLOCK_M, gl.SliceLayout(1, OUT))[:, None]
             offs_d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUT))[None, :]
-            mask = (out_t < num_tokens) & (out_h < GROUP_SIZE)
-            gl.store(out_ptr + out_rows * HEAD_DIM + offs_d, out, mask=mask)
+            if SPLITS_KV:
+                gl.store(out_ptr + (first_part_row + offs_m) * HEAD_DIM + offs_d, out)
+                gl.store(lse_ptrs, m_i + gl.log2(l_i))
+            else:
+                out_t = _tokens_before_last(gl.SliceLayout(1, OUT), GROUP, BLOCK_H)[:, None]
+                out_h = offs_m % BLOCK_H
+                out_rows = ((last_token - out_t) * NUM_KV_HEADS + kv_head) * GROUP_SIZE + out_h
+                mask = (out_t < num_tokens) & (out_h < GROUP_SIZE)
+                gl.store(out_ptr + out_rows * HEAD_DIM + offs_d, out.to(kv.dtype), mask=mask)
+        elif SPLITS_KV:
+            gl.store(lse_ptrs, -float("inf"), mask=num_tokens > 0)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from appliance.config.model import AttentionSpec
 from appliance.kernels.cuda.hopper_prefill import HopperPrefill
 from appliance.kernels.cuda.paged_attention import merge_attention_kernel, paged_attention_kernel
 from appliance.kernels.cuda.pdl import supports_pdl
+from appliance.kernels.cuda.prefill_merge import merge_prefill_parts
 from appliance.kernels.cuda.rounding import next_power_of_2
 from appliance.kernels.cuda.target import DATACENTER_BLACKWELL, HOPPER, major_capability
 from appliance.kernels.interface import Batch, Slots
@@ -140,14 +141,25 @@ class TritonAttention:
         return np.array(flat_tiles, np.int32).reshape(-1, 3)
 
     def prefill(
-        self, tiles: Tensor, kv: Tensor, sinks: Tensor | None, *, is_concurrent: bool = False
+        self,
+        tiles: Tensor,
+        kv: Tensor,
+        sinks: Tensor | None,
+        *,
+        num_splits: int = 1,
+        is_concurrent: bool = False,
     ) -> None:
-        """Attends for `prefill_tiles`. A token's result has the same bits in any tile.
+        """Attends for `prefill_tiles`. With one split, a token has the same bits in any tile.
 
-        With `is_concurrent`, the launch runs at the same time as the attention launch before it.
+        Only `hopper_prefill` splits KV. With `is_concurrent`, the launch runs at the same time as
+        the attention launch before it.
         """
         if self.hopper_prefill:
-            self.hopper_prefill.run(tiles, kv, is_concurrent=is_concurrent)
+            parts = self.hopper_prefill.run(
+                tiles, kv, num_splits=num_splits, is_concurrent=is_concurrent
+            )
+            if parts:
+                merge_prefill_parts(parts, self.batch)
             return
         self._launch(
             "prefill",
@@ -168,6 +180,7 @@ class TritonAttention:
         shared_prefixes: SharedPrefixes | None = None,
         num_decode_rows: Tensor | None = None,
         prefill_tiles: Tensor | None = None,
+        num_prefill_splits: int = 1,
     ) -> None:
         """Attends for the batch's first rows, of a token each, and beside them for `prefill_tiles`.
 
@@ -198,11 +211,16 @@ class TritonAttention:
                 is_concurrent=False,
             )
         is_concurrent = shared_prefixes is not None
+        prefill_parts = None
         prefill_follows = prefill_tiles is not None and not (self.hopper_prefill or shared_prefixes)
         if prefill_tiles is not None and not prefill_follows:
             if self.hopper_prefill:
-                self.hopper_prefill.run(
-                    prefill_tiles, kv, is_concurrent=is_concurrent, has_decodes=True
+                prefill_parts = self.hopper_prefill.run(
+                    prefill_tiles,
+                    kv,
+                    num_splits=num_prefill_splits,
+                    is_concurrent=is_concurrent,
+                    has_decodes=True,
                 )
             else:
                 self.prefill(prefill_tiles, kv, sinks, is_concurrent=is_concurrent)
@@ -222,6 +240,8 @@ class TritonAttention:
             self.prefill(prefill_tiles, kv, sinks, is_concurrent=True)
         if output.num_parts > 1:
             self._merge(output, num_rows, num_splits, prefix_lens, num_decode_rows)
+        if prefill_parts:
+            merge_prefill_parts(prefill_parts, self.batch)
 
     def _decode_output(self, num_rows: int, num_parts: int) -> _Output:
         attended = self.batch.attended
