@@ -29,7 +29,7 @@ class FakeFlashInfer:
         monkeypatch.setattr(attention, "monotonic", lambda: self.now)
         monkeypatch.setattr(attention, "create_flashinfer_prefill", lambda *_: self)
         monkeypatch.setattr(
-            attention.TritonAttention, "prefill", lambda *_: self.kernels.append("triton")
+            attention.TritonAttention, "prefill", lambda *_, **__: self.kernels.append("triton")
         )
         self.state = state = StepState([(600, 600)])
         self.paged = attention.PagedAttention(
