@@ -65,6 +65,13 @@ _WIDE_CONFIGS: dict[Mode, _AttentionConfig] = {
     ),
     "suffix": _AttentionConfig(block_m=16, block_n=32, num_warps=4, num_stages=3, min_programs=256),
 }
+# For heads of 256 on Hopper. These too share an SM, and each loads two blocks ahead.
+_HOPPER_256_CONFIGS: dict[Mode, _AttentionConfig] = {
+    "shared_prefix": _AttentionConfig(
+        block_m=64, block_n=32, num_warps=4, num_stages=5, min_programs=132
+    ),
+    "suffix": _AttentionConfig(block_m=16, block_n=16, num_warps=2, num_stages=5, min_programs=396),
+}
 
 
 def _choose_config(mode: Mode, spec: AttentionSpec) -> _AttentionConfig:
@@ -78,6 +85,8 @@ def _choose_config(mode: Mode, spec: AttentionSpec) -> _AttentionConfig:
     major = major_capability()
     fits_hopper_tiles = major == HOPPER or (major == DATACENTER_BLACKWELL and not is_wide_head)
     if 128 < spec.value_dim <= 256:
+        if major == HOPPER and mode in _HOPPER_256_CONFIGS:
+            return _HOPPER_256_CONFIGS[mode]
         if mode in _DECODE_MODES and fits_hopper_tiles:
             return config._replace(block_n=32, num_warps=4, min_programs=512)
         return config._replace(
