@@ -24,21 +24,25 @@ BYTES_PER_SECOND = {"h100": 3.0e12, "h200": 4.3e12}
 FLOPS = 700e12
 FP8_FLOPS = 1300e12
 ITEM_BYTES = 2
-SHAPES = "deepseek-v2-lite", "llama-3.1-8b", "qwen3-0.6b", "qwen3-30b-a3b"
 COMPARED = "llama-3.1-8b", "qwen3-0.6b"
 # By folder, and by the name in its files: the card that it ran on.
 CARDS = {
+    ".": {
+        "llama-3.1-8b": "h200",
+        **dict.fromkeys(["qwen3-0.6b", "qwen3-30b-a3b", "deepseek-v2-lite"], "h100"),
+    },
     "quantized": {
         "llama-3.1-8b-fp8": "h200",
         **dict.fromkeys(["llama-3.1-8b-awq", "qwen3-30b-a3b-fp8", "gpt-oss-20b"], "h100"),
     },
-    "hybrid": dict.fromkeys(["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"], "h100"),
+    "hybrid": dict.fromkeys(["qwen3.5-9b", "qwen3.5-35b-a3b-fp8"], "h200"),
     "other": dict.fromkeys(
-        ["gemma-4-26b-a4b", "llama-3.1-8b", "llama-3.1-8b-transformers"], "h200"
+        ["gemma-4-26b-a4b", "llama-3.1-8b-transformers", "llama-3.1-8b-deterministic"], "h200"
     ),
 }
 # The names that are not a shape's: their shape, and their `--quantization`.
 VARIANTS = {
+    "llama-3.1-8b-deterministic": ("llama-3.1-8b", None),
     "llama-3.1-8b-fp8": ("llama-3.1-8b", "fp8"),
     "llama-3.1-8b-transformers": ("llama-3.1-8b", None),
 }
@@ -220,16 +224,15 @@ def compare(folder: Path, name: str, card: str) -> Comparison:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", choices=CARDS)
+    parser.add_argument("folder", nargs="?", choices=CARDS, default=".")
     folder = parser.parse_args().folder
-    if folder:
-        for name, card in CARDS[folder].items():
-            print_table(compare(HERE / "results" / folder, name, card))
-        return
-    comparisons = [compare(HERE / "results", shape, "h100") for shape in SHAPES]
+    comparisons = [
+        compare(HERE / "results" / folder, name, card) for name, card in CARDS[folder].items()
+    ]
     for comparison in comparisons:
         print_table(comparison)
-    draw_chart([comparison for comparison in comparisons if comparison.shape in COMPARED])
+    if folder == ".":
+        draw_chart([comparison for comparison in comparisons if comparison.shape in COMPARED])
 
 
 if __name__ == "__main__":
