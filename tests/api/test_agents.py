@@ -451,7 +451,7 @@ def test_anthropics_sdk_reads_the_list_of_models(server):
 def test_a_paused_stream_is_kept_alive_and_a_background_one_keeps_its_numbers(server):
     control = partial(server.http.post, headers=bearer(server.admin_key))
     control("/pause_generation", json={"mode": "in_place"}).raise_for_status()
-    body = {"input": "hi", "max_output_tokens": 2, "stream": True}
+    body = {"input": "hi", "max_output_tokens": 2, "temperature": 0, "stream": True}
     try:
         with (
             server.http.stream("POST", RESPONSES, json=body, timeout=15) as plain,
